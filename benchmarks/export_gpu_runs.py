@@ -14,7 +14,7 @@ from pathlib import Path
 from common import REPOSITORY_ROOT
 from export_step import export
 
-PIECE_BYTES = 56 * 2**20
+PIECE_BYTES = 60 * 2**20
 _LABELS_250 = {"dataset": "cifar10.1@250-1"}
 _META_T_PAPER = _LABELS_250 | {"recipe": "meta_t_paper", "train_kimg": 256}
 # In order of value, which is also the order of their names. All but one use bfloat16.
@@ -34,7 +34,7 @@ def write_pieces(output_directory: Path) -> None:
     for stale_piece in output_directory.glob("piece-*"):
         stale_piece.unlink()
     with tempfile.TemporaryFile(dir=output_directory) as file:
-        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+        with tarfile.open(fileobj=file, mode="w:gz") as archive:
             for package in ("benchmarks", "fixmatch_boss", "libml"):
                 for path in sorted((REPOSITORY_ROOT / package).rglob("*.py")):
                     archive.add(path, path.relative_to(REPOSITORY_ROOT))

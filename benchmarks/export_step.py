@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from array_store import save_array
 from common import build_pipeline
 
 INFERENCE_BATCH_SIZE = 250
@@ -72,7 +73,11 @@ def export_stage(
     from fixmatch_boss.trainers.checkpoints import flatten_state
 
     directory.mkdir(parents=True, exist_ok=True)
-    state, constants = trainer.create_initial_state(), {}
+    constants = {}
+    state = trainer.create_initial_state()
+    # Random initial weights need no precision, and zero bits compress.
+    rounded = tf.cast(tf.cast(state["weights"], tf.bfloat16), tf.float32)
+    state |= {"weights": rounded, "average": rounded}
     batch = tf.nest.map_structure(tf.constant, trainer.batches.get_batch(0))
 
     def write_program(name: str, function: Any, *inputs: Any) -> None:
@@ -108,17 +113,6 @@ def export_stage(
         state, metrics = trainer.compiled_step(state, trainer.batches.get_batch(step), phase)
         manifest["losses"].append(float(metrics["loss"]))
     (directory / "manifest.json").write_text(json.dumps(manifest))
-
-
-def save_array(values: Any, run_directory: Path) -> str:
-    """Store `values` once in `arrays/` beside `run_directory`, and return the file's name."""
-    array = np.asarray(values)
-    digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
-    path = run_directory.parent / "arrays" / f"{digest[:16]}.npy"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        np.save(path, array)
-    return path.name
 
 
 def main() -> None:

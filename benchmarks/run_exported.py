@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
+from array_store import load_array
 from common import run_peer
 from jaxlib import xla_client
 
@@ -60,7 +61,7 @@ class ExportedStage:
 
     def load_array(self, name: str) -> np.ndarray:
         """Return the array that the manifest's key `name` refers to, or that has that file name."""
-        return np.load(self.directory.parent / "arrays" / self.manifest.get(name, name))
+        return load_array(self.manifest.get(name, name), self.directory.parent)
 
     def load_initial_state(self) -> State:
         return {key: self.load_array(name) for key, name in self.manifest["state"].items()}
@@ -196,6 +197,8 @@ def start_from_pretraining(
         teacher = PretrainedTeacher(
             splits, settings, lambda images: stage.infer_images(pretrained, images)
         )
+        if not (path := stage.directory / "embeddings.npy").exists():  # for tuning the teacher
+            np.save(path, stage.infer_images(pretrained, pool[:]).astype(np.float16))
         entries = teacher.predictions.to_state(compute_class_prior(settings, classes, labels))
         state |= {f"method/{name}": value for name, value in entries.items()}
         details["teacher_accuracy"] = teacher.compute_accuracy(
